@@ -3,6 +3,7 @@
 A task is one key head and a band of consecutive rows. It walks the context in spans, with a running softmax. Spans
 start at fixed positions, so a row meets the same ones in the same order whichever rows it shares a task with.
 A quantised model's cache is bfloat16, two to a word, and its queries and weights are rounded to match.
+Scores are kept times log2(e), so that a weight is a power of two.
 A page is one head's part of a block. A row's reach is how many tokens lie from a span's start up to and including it.
 """
 
@@ -18,14 +19,15 @@ from sluiceway.kernels.cpu import memory
 from sluiceway.kernels.cpu.activations import capped
 from sluiceway.kernels.cpu.jit import Floats, divide_up, element, inline, kernel
 from sluiceway.kernels.cpu.simd import (
+    LOG2_E,
     Vector,
-    exp,
+    exp2,
     keep_first,
     load,
     load_up_to,
     max_lanes,
     prefetch,
-    rough_exp,
+    rough_exp2,
     splat,
     store,
     store_bfloat16,
@@ -93,9 +95,9 @@ def allocate_scratch(threads: int, heads: Heads) -> tuple[Floats, Indices]:
 
 @tile_product(*ATTENTION_TILE)
 def _score_tile(source: Any, feature: int, index: int) -> Vector:
-    keys, values, pages, first_block, is_cold = source
+    keys, values, pages, is_cold = source
     block, token = divmod(index * LANES, BLOCK_TOKENS)
-    at = element(pages, first_block + block) + feature * BLOCK_TOKENS + token
+    at = pages[block] + feature * BLOCK_TOKENS + token
     if is_cold and token == 0:
         prefetch(values, at)  # a page of values has the same offset as its keys
     return load(keys, at)
@@ -126,8 +128,8 @@ def _store_factors(note: Floats, start: int, index: int, value: Vector, keys: ND
 
 
 @inline
-def _exp(x: Vector, keys: NDArray[Any]) -> Vector:
-    return rough_exp(x) if per_word(keys) == 2 else exp(x)
+def _exp2(x: Vector, keys: NDArray[Any]) -> Vector:
+    return rough_exp2(x) if per_word(keys) == 2 else exp2(x)
 
 
 @inline
@@ -152,16 +154,15 @@ def _find_highest(note: Floats, hidden: int, visible: int, tokens: int, cap: flo
 @inline
 def _weigh_scores(note: Floats, tokens: int, sums: int, keys: NDArray[Any]) -> None:
     """Turns a query's scores into weights, and rescales what came before."""
-    highest, fade = load(note, _HIGHEST), _exp(load(note, _FALL), keys)
+    highest, fade = load(note, _HIGHEST), _exp2(load(note, _FALL), keys)
     total = splat(0.0)
     for token in range(0, tokens, LANES):
-        weight = _exp(load(note, token) - highest, keys)
+        weight = _exp2(load(note, token) - highest, keys)
         _store_factors(note, 0, token, weight, keys)
         total = total + weight
     store(note, _TOTAL, load(note, _TOTAL) * fade + total)
-    if note[_FALL] != 0:
-        for column in range(sums, sums + keys.shape[2] * per_word(keys), LANES):
-            store(note, column, load(note, column) * fade)
+    for column in range(sums, sums + keys.shape[2] * per_word(keys), LANES):
+        store(note, column, load(note, column) * fade)
 
 
 @inline
@@ -210,7 +211,8 @@ def _attend_tile(
     tokens = min(reaches[queries - 1], _SPAN_TOKENS)
     skipped = min(max(reaches[0] - window, 0), _SPAN_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS
     for token in range(skipped // _TILE_COLUMNS * _TILE_COLUMNS, tokens, _TILE_COLUMNS):
-        key_source = keys, values, pages, token // BLOCK_TOKENS, is_cold
+        ours = pages[token // BLOCK_TOKENS :]
+        key_source = keys, values, (ours[0], ours[1], ours[2], ours[3]), is_cold  # a tuple stays in registers
         _score_tile(queries, depth, (notes, _QUERY, stride), key_source, (notes, token, stride), False)
     # Two passes, so that one query's chain of latencies overlaps the next one's. For a whole span their loops unroll.
     if reaches[0] >= _SPAN_TOKENS and reaches[queries - 1] <= window and not cap:
@@ -267,9 +269,10 @@ def _attend_band(task: int, thread: int, arguments: Any) -> None:
                 for member in range(group):
                     reaches[other * group + member] = positions[row + other] + 1 - span
             run = notes[(row - first) * group : (end - first) * group]
-            for query in range(0, len(run), _TILE_ROWS):
-                tile = run[query : query + _TILE_ROWS]
-                _attend_tile(tile, reaches[query:], window, cap, keys, values, pages, query == 0)
+            # Two calls, so that neither's inner loops test whether they are cold.
+            _attend_tile(run[:_TILE_ROWS], reaches, window, cap, keys, values, pages, True)
+            for query in range(_TILE_ROWS, len(run), _TILE_ROWS):
+                _attend_tile(run[query : query + _TILE_ROWS], reaches[query:], window, cap, keys, values, pages, False)
             row = end
 
     for row in range(first, stop):
@@ -299,5 +302,6 @@ def attend(
     """A `cap` of zero is none."""
     rows, key_heads, threads = len(y), keys.shape[1], len(notes)
     band_rows = max(1, min(rows * key_heads // (threads * _TASKS_PER_THREAD), _MAX_BAND_ROWS))
+    scale, cap = scale * LOG2_E, cap * LOG2_E
     arguments = qkv, positions, sequences, tables, keys, values, scale, window, cap, y, notes, counts, band_rows
     _attend_band(board, key_heads * divide_up(rows, band_rows), arguments)

@@ -229,30 +229,31 @@ def _shift_into_exponent(_: Any, value: Any) -> Any:
     return vector(vector), emit
 
 
-_LOG2_E = float(np.log2(np.e))
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
+LOG2_E = float(np.log2(np.e))
 # Adding this rounds to a whole number, and leaves that number plus float32's exponent bias in the lowest bits.
 _ROUNDER = 1.5 * 2**23 + 127
+# Polynomials for 2**x from -0.5 to 0.5, good to 1e-7 and to 1e-4.
+_FINE = 0.0013264727, 0.0096715126, 0.0555073374, 0.2402224209, 0.6931469776, 1.0
+_ROUGH = 0.05500893, 0.24221096, 0.69328293, 1.0
 
 
-@inline
-def exp(x: Vector) -> Vector:
-    """e**x for x <= 0, to about 2e-7. Exactly 1 at zero, and exactly 0 below -87 and for NaN."""
-    rounded = multiply_add(x, splat(_LOG2_E), splat(_ROUNDER))
-    power = rounded - splat(_ROUNDER)
-    rest = multiply_add(power, splat(-_LN2_LOW), multiply_add(power, splat(-_LN2_HIGH), x))
-    series = splat(1 / 720)
-    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = multiply_add(series, rest, splat(coefficient))
-    return where_greater(x, splat(-87.0), series * _shift_into_exponent(rounded), splat(0.0))
+def _define_power(base_log2: float, polynomial: tuple[float, ...]) -> Callable[[Vector], Vector]:
+    """base**x for x <= 0. Exactly 1 at zero, and exactly 0 for NaN and below float32's normal range."""
+    high = float(np.float32(base_log2))
+    low, lowest, first, others = base_log2 - high, -127 / base_log2, polynomial[0], polynomial[1:]
+
+    def power(x: Vector) -> Vector:
+        x = where_greater(x, splat(lowest), x, splat(lowest))
+        rounded = multiply_add(x, splat(high), splat(_ROUNDER))
+        rest, series = multiply_add(x, splat(high), splat(_ROUNDER) - rounded), splat(first)
+        if low:
+            rest = multiply_add(x, splat(low), rest)
+        for coefficient in others:
+            series = multiply_add(series, rest, splat(coefficient))
+        return series * _shift_into_exponent(rounded)
+
+    return inline(power)
 
 
-@inline
-def rough_exp(x: Vector) -> Vector:
-    """As `exp`, to about 1e-4, for a result that is rounded to bfloat16."""
-    rounded = multiply_add(x, splat(_LOG2_E), splat(_ROUNDER))
-    rest = multiply_add(x, splat(_LOG2_E), splat(_ROUNDER) - rounded)
-    series = splat(0.05500893)
-    for coefficient in (0.24221096, 0.69328293, 1.0):
-        series = multiply_add(series, rest, splat(coefficient))
-    return where_greater(x, splat(-87.0), series * _shift_into_exponent(rounded), splat(0.0))
+exp, exp2 = _define_power(LOG2_E, _FINE), _define_power(1.0, _FINE)
+rough_exp2 = _define_power(1.0, _ROUGH)  # for what is rounded to bfloat16
