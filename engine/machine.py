@@ -1,8 +1,10 @@
 """How much of the machine this process may use, container limits included."""
 
+import ctypes
 import gc
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -28,6 +30,12 @@ def free_memory_bytes(device: torch.device) -> int:
     limits = _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - used for limit in limits)])
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading has freed, wherever something that is still in use lies above it."""
+    with suppress(AttributeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _numbers(name: str) -> list[int]:

@@ -45,10 +45,12 @@ def serve(
     with closing(leases), heartbeat.running():
         log.info("Loading %s", info.model)
         engine = load(settings)
+        from sluiceway.engine.machine import return_freed_memory
         from sluiceway.workers.loop import WorkerLoop
 
         gc.freeze()  # or each full collection would walk all of torch and transformers, and stall the streams
         loop = WorkerLoop(engine, leases, heartbeat, stopper())
+        return_freed_memory()
         engine.describe_in(info)
         info.state = "ready"
         with suppress(Unavailable):

@@ -17,14 +17,16 @@ _ARENA_BYTES = 32 * _HUGE_PAGE_BYTES
 _stagger = itertools.count(0, 317 * 4096)  # the golden section of a huge page, which spreads any number evenly
 
 
-def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32, head_bytes: int = 0) -> NDArray[Any]:
+    """In huge pages, after a head of small ones."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     pages = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
     whole = np.frombuffer(pages, np.uint8)
-    start = -whole.ctypes.data % _HUGE_PAGE_BYTES
+    start = -(whole.ctypes.data + head_bytes) % _HUGE_PAGE_BYTES
     # Only whole huge pages are asked for, so that a tail does not commit more than it uses.
-    with suppress(AttributeError, OSError):  # not every OS has them
-        pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
+    if huge_bytes := max(size - head_bytes, 0) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES:
+        with suppress(AttributeError, OSError):  # not every OS has them
+            pages.madvise(mmap.MADV_HUGEPAGE, start + head_bytes, huge_bytes)
     return whole[start : start + size].view(dtype).reshape(shape)
 
 
@@ -35,11 +37,10 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def growing_zeros(shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """For arrays that fill in step with each other. Each starts at another place in its huge page, or one step
-    would stall while the OS cleared a new page for every one of them.
+    """For arrays that fill in step with each other. Each comes to its huge pages after another number of small ones,
+    or one step would stall while the OS cleared a new page for every one of them. So little use commits little.
     """
-    skipped = next(_stagger) % _HUGE_PAGE_BYTES // np.dtype(np.float32).itemsize
-    return zeros((skipped + math.prod(shape),))[skipped:].reshape(shape)
+    return zeros(shape, head_bytes=_HUGE_PAGE_BYTES // 8 + next(_stagger) % _HUGE_PAGE_BYTES)
 
 
 def per_thread(threads: int, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
