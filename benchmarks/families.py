@@ -49,11 +49,11 @@ def skewed(seed: int, count: int) -> list[Ask]:
 def forgo_last_layer_saving(decoder: Decoder) -> None:
     """The last layer drops the rows that are not sampled. That is little in a whole model, and much in a cut one."""
 
-    def compute(token_ids: Any, layout: Any, sampled_rows: Any, on_progress: Any) -> Any:
-        every_row = decoder.hidden_states(token_ids, layout, np.arange(len(token_ids)), on_progress)
-        return decoder.logits(decoder.backend.take_rows(every_row, sampled_rows))
+    def of_every_row(token_ids: Any, layout: Any, sampled_rows: Any, on_progress: Any) -> Any:
+        every_row = hidden_states(token_ids, layout, np.arange(len(token_ids)), on_progress)
+        return decoder.backend.take_rows(every_row, sampled_rows)
 
-    decoder.compute = compute
+    hidden_states, decoder.hidden_states = decoder.hidden_states, of_every_row
 
 
 def time_engine(engine: Engine, asks: list[Ask], tenant: str) -> float:

@@ -66,11 +66,7 @@ class Decoder:
 
     def forward(self, token_ids: Indices, rows: Rows, sampled_rows: Indices, on_progress: OnProgress) -> Any:
         """Fills the cache for every row, and returns the logits of the sampled ones."""
-        return self.backend.run_step(self.compute, token_ids, rows, sampled_rows, on_progress)
-
-    def compute(self, token_ids: Any, layout: Any, sampled_rows: Any, on_progress: OnProgress) -> Any:
-        """`forward`, for inputs that the backend already holds."""
-        return self.logits(self.hidden_states(token_ids, layout, sampled_rows, on_progress))
+        return self.logits(self.backend.run_step(self.hidden_states, token_ids, rows, sampled_rows, on_progress))
 
     def hidden_states(self, token_ids: Any, layout: Any, sampled_rows: Any, on_progress: OnProgress) -> Any:
         ops, count = self.backend, len(self.layers)

@@ -158,7 +158,10 @@ class Backend(ABC, Generic[Tensor, Matrix, Experts, Cache, Layout]):
     def run_step(
         self, compute: Callable[..., Tensor], token_ids: Indices, rows: Rows, sampled: Indices, on_progress: OnProgress
     ) -> Tensor:
-        """Takes in a step's inputs for `compute`, whose operations must depend only on their shapes."""
+        """Takes in a step's inputs for `compute`, whose operations must depend only on their shapes.
+
+        It returns a row for each of `sampled`.
+        """
         return compute(self.load_indices(token_ids), self.lay_out(rows), self.load_indices(sampled), on_progress)
 
     @abstractmethod

@@ -1,7 +1,6 @@
 """The `cpu` backend. The kernels check no bounds, so shapes and indices are checked here."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ from sluiceway.kernels.cpu.jit import Floats, plain_indices
 from sluiceway.kernels.cpu.layout import Layout
 from sluiceway.kernels.cpu.matmul import Matrix
 from sluiceway.kernels.cpu.quantization import round_rows
-from sluiceway.kernels.cpu.recording import MOST_RECORDINGS, MOST_ROWS, Recording, SharedMemory
+from sluiceway.kernels.cpu.recording import MOST_RECORDINGS, USUAL_ROWS, Recording, SharedMemory, padded
 from sluiceway.kernels.cpu.team import Team
 from sluiceway.kernels.sampling import Sampling
 
@@ -50,6 +49,7 @@ class CpuBackend(Backend[NDArray[Any], Matrix, Experts, Cache, Layout]):
         self._attention_scratch: dict[Heads, tuple[Floats, Indices]] = {}
         self._recordings: dict[tuple[Any, ...], Recording] = {}  # the longest unused first
         self._recording: Recording | None = None  # the one being made
+        self._last_key: tuple[Any, ...] = ()
         self._recordings_memory: SharedMemory = {}
 
     def load_tensor(self, tensor: torch.Tensor) -> Floats:
@@ -81,21 +81,19 @@ class CpuBackend(Backend[NDArray[Any], Matrix, Experts, Cache, Layout]):
         self, compute: Callable[..., Any], token_ids: Indices, rows: Rows, sampled: Indices, on_progress: OnProgress
     ) -> Any:
         token_ids, layout, sampled = self.load_indices(token_ids), self.lay_out(rows), self.load_indices(sampled)
-        if len(token_ids) > MOST_ROWS:
-            return compute(token_ids, layout, sampled, on_progress)
-        sequences, blocks = layout.block_tables.shape
-        tables = np.zeros((max(sequences, MOST_ROWS), 1 << max(blocks, 64).bit_length()), np.int64)  # few shapes
-        tables[:sequences, :blocks] = layout.block_tables
-        inputs = token_ids, replace(layout, block_tables=tables), sampled
-        key = compute, len(token_ids), len(layout.positions), len(sampled), tables.shape
+        inputs = token_ids, *padded(layout, sampled)
+        key = compute, len(token_ids), len(layout.positions), len(inputs[2]), inputs[1].block_tables.shape
+        is_repeat, self._last_key = key == self._last_key, key
         if recording := self._recordings.pop(key, None):
             self._recordings[key] = recording
-            can_replay = recording.is_complete and recording.take_inputs(*inputs)
-            return recording.play(on_progress) if can_replay else compute(*inputs, on_progress)
-        recording = self._recordings[key] = self._record(compute, inputs, on_progress)
-        if len(self._recordings) > MOST_RECORDINGS:
-            del self._recordings[next(iter(self._recordings))]
-        return recording.logits.copy()
+            if recording.is_complete and recording.take_inputs(*inputs):
+                return recording.play(on_progress)[: len(sampled)].copy()
+        elif is_repeat or len(token_ids) <= USUAL_ROWS:
+            recording = self._recordings[key] = self._record(compute, inputs, on_progress)
+            if len(self._recordings) > MOST_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+            return recording.result[: len(sampled)].copy()
+        return compute(token_ids, layout, sampled, on_progress)
 
     def embed(self, table: Matrix, indices: Indices, scale: float = 1.0) -> Floats:
         self._require_below(indices, table.outputs, "token ids")
@@ -201,7 +199,7 @@ class CpuBackend(Backend[NDArray[Any], Matrix, Experts, Cache, Layout]):
         recording = self._recording = Recording(self._team, self._recordings_memory, *inputs)
         try:
             with self._team.recording():
-                recording.logits = compute(*inputs, note_progress)
+                recording.result = compute(*inputs, note_progress)
                 recording.end_part(None)
         finally:
             self._recording = None

@@ -1,4 +1,4 @@
-"""Small steps, recorded once and then replayed without the Python between their kernels.
+"""Steps, recorded once and then replayed without the Python between their kernels.
 
 A recording is the team's jobs: for each, a function, a count of tasks and arguments that point into arrays. It keeps
 those arrays, and a replay changes only what the step's inputs hold.
@@ -8,6 +8,7 @@ import math
 import sys
 import weakref
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,16 @@ from sluiceway.kernels.cpu.jit import Floats
 from sluiceway.kernels.cpu.layout import Layout
 from sluiceway.kernels.cpu.team import Team, replay
 
-MOST_ROWS = 16  # beyond this, Python's share of a step is too small to matter
-MOST_RECORDINGS = 64
+# Decoding comes back to each count of rows up to this. A larger step is recorded when it repeats, as full ones do.
+USUAL_ROWS = 64
+MOST_RECORDINGS = 96
 
 # A backend's recordings run one at a time, so they share their memory: by size, the first, the second and so on.
 SharedMemory = dict[tuple[int, int], NDArray[np.uint8]]
 
 
 class Recording:
-    logits: Floats
+    result: Floats
 
     def __init__(
         self, team: Team, shared: SharedMemory, token_ids: Indices, layout: Layout, sampled_rows: Indices
@@ -71,7 +73,20 @@ class Recording:
             replay(self._team.wake(), jobs)
             if progress is not None:
                 on_progress(progress)
-        return self.logits.copy()
+        return self.result
+
+
+def padded(layout: Layout, sampled_rows: Indices) -> tuple[Layout, Indices]:
+    """In one of a few shapes for this count of rows. A spare sampled row costs only part of the last layer."""
+    rows, (sequences, blocks) = len(layout.positions), layout.block_tables.shape
+
+    def rounded_up(count: int) -> int:
+        return max(count, min(rows, count + -count % USUAL_ROWS))
+
+    tables = np.zeros((rounded_up(sequences), 1 << max(blocks, 64).bit_length()), np.int64)
+    sampled = np.zeros(rounded_up(len(sampled_rows)), np.int64)
+    tables[:sequences, :blocks], sampled[: len(sampled_rows)] = layout.block_tables, sampled_rows
+    return replace(layout, block_tables=tables), sampled
 
 
 def _arrays(token_ids: Indices, layout: Layout, sampled_rows: Indices) -> list[Indices]:

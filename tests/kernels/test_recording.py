@@ -41,7 +41,7 @@ def test_single_steps_equal_one_long_one_also_in_a_new_cache(tmp_path, family, q
 def test_a_replay_calls_no_operation_and_reports_the_same_progress(tmp_path):
     decoder, recorded, replayed = decoder_of(tmp_path), [], []
     first = step(decoder, 5, 0, on_progress=recorded.append)
-    decoder.backend.linear = None
+    decoder.backend.add_norm = None
     assert_array_equal(step(decoder, 5, 0, on_progress=replayed.append), first)
     assert recorded == replayed == [index / len(decoder.layers) for index in range(len(decoder.layers))]
 
