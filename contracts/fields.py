@@ -29,6 +29,13 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _no_booleans(values: Any) -> Any:
+    """One pass, where a validator on each item would be a call to Python for each."""
+    if isinstance(values, list | tuple) and bool in set(map(type, values)):
+        raise ValueError("must be numbers")
+    return values
+
+
 def full_model_name(model: Any) -> Any:
     """A folder goes by its full path, so that workers and clients agree however each one spells it."""
     is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(model)  # noqa: PTH112 (Path.is_dir can raise)
@@ -67,6 +74,7 @@ Name = Annotated[
 ]
 ModelName = Annotated[Text, Field(min_length=1), AfterValidator(_printable)]
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_not_boolean)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(fail_fast=True), BeforeValidator(_no_booleans)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_shallow), AfterValidator(_writable)]
 Metadata = Annotated[dict[str, JsonValue], BeforeValidator(_shallow), AfterValidator(_small)]

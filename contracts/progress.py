@@ -99,18 +99,6 @@ class Progress(BaseModel):
         return self.status not in UNFINISHED
 
     @property
-    def outputs(self) -> list[Output]:
-        return self.samples or [
-            Output(
-                text=self.output,
-                token_ids=self.token_ids,
-                finish_reason=self.finish_reason,
-                logprobs=self.logprobs,
-                tool_calls=self.tool_calls,
-            )
-        ]
-
-    @property
     def output_tokens(self) -> int:
         return sum(len(sample.token_ids) for sample in self.samples) if self.samples else len(self.token_ids)
 

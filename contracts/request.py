@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Fiel
 from pydantic_core import to_json
 
 from sluiceway.contracts import limits
-from sluiceway.contracts.fields import Integer, JsonObject, Name, Number, Text
+from sluiceway.contracts.fields import Integer, JsonObject, Name, Number, Text, TokenIds
 from sluiceway.contracts.schemas import ClassSchema, Schema
 from sluiceway.contracts.tools import NamedTool, Tool, ToolCall, ToolChoice
 
@@ -87,7 +87,7 @@ class Request(BaseModel):
     prompt: Annotated[
         Annotated[Text, Tag("text")]
         | Annotated[list[Message], Field(fail_fast=True), Tag("messages")]
-        | Annotated[list[TokenId], Field(fail_fast=True), Tag("token_ids")],
+        | Annotated[TokenIds, Tag("token_ids")],
         Discriminator(
             _prompt_kind,
             custom_error_type="prompt",
@@ -126,7 +126,7 @@ class Request(BaseModel):
     def prompt_characters(self) -> int:
         if isinstance(self.prompt, str):
             return len(self.prompt)
-        messages = [message for message in self.prompt if isinstance(message, Message)]
+        messages = [message for message in self.prompt if type(message) is Message]  # isinstance is slow on a model
         return sum(len(to_json(m) if m.tool_calls else m.content or "") + len(m.role) for m in messages)
 
     @property

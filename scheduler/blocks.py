@@ -161,18 +161,20 @@ class BlockPool:
             del self._block_opening[opening]
 
     def _name_before(self, sequence: Sequence, index: int) -> bytes:
-        if index:
-            return self._hash(sequence, index - 1)
-        return hashlib.blake2s(sequence.lane.tenant.encode(), person=b"tenant").digest()
+        return self._hash(sequence, index - 1) if index else _root_name(sequence)
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         hashes = sequence.block_hashes
         while len(hashes) <= index:
-            before = hashes[-1] if hashes else self._name_before(sequence, 0)
+            before = hashes[-1] if hashes else _root_name(sequence)
             start = len(hashes) * self.block_tokens
             tokens = array("q", sequence.token_ids[start : start + self.block_tokens])
             hashes.append(hashlib.blake2s(before + tokens.tobytes()).digest())
         return hashes[index]
+
+
+def _root_name(sequence: Sequence) -> bytes:
+    return hashlib.blake2s(sequence.lane.tenant.encode(), person=b"tenant").digest()
 
 
 def _reusable(sequence: Sequence) -> int:

@@ -3,6 +3,7 @@
 import random
 import time
 from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 
@@ -85,12 +86,11 @@ def test_tokens_are_the_same_whoever_comes_goes_or_is_preempted(tiny_model, seed
         if engine.generations and rng.random() < 0.05:  # dropped with a token in flight, and taken up again
             job = rng.choice(list(engine.generations.values())).job
             engine.remove(job.id)
-            engine.add(job, *(output.token_ids for output in progress[job.id].outputs))
+            engine.add(job, *(output.token_ids for output in progress[job.id].samples or [progress[job.id]]))
         for generation in engine.step():
             progress[generation.job.id].apply(generation.take_event())
-    assert [(p.outputs, p.prompt_logprobs) for p in progress.values()] == [
-        (p.outputs, p.prompt_logprobs) for p in expected
-    ]
+    written = attrgetter("output", "token_ids", "finish_reason", "logprobs", "tool_calls", "samples", "prompt_logprobs")
+    assert list(map(written, progress.values())) == list(map(written, expected))
     assert engine.runner.fed_tokens > 100
     assert sum(p.preemptions for p in progress.values()) > 0
     assert engine.scheduler.pool.held_tokens == 0
