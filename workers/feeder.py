@@ -26,6 +26,11 @@ class Feeder:
         self._rows = BatchRowStore(database)
         self._finished: dict[str, int] = {}
 
+    @property
+    def is_feeding(self) -> bool:
+        """Whether any batch could run at the last look."""
+        return bool(self._finished)
+
     async def feed(self) -> None:
         # Redis is read first, so that a batch which another sync has just begun to feed is known here.
         fed = {model: await self._broker.fed_batches(model) for model in await self._broker.models()}

@@ -16,13 +16,11 @@ from sluiceway.scheduler.sequence import Sequence, StepPlan
 from sluiceway.workers.heartbeat import Heartbeat
 from sluiceway.workers.intake import Intake
 from sluiceway.workers.outage import RETRY_SECONDS, Outage
+from sluiceway.workers.outbox import CHECKPOINT_TOKENS, Outbox
 
 IDLE_WAIT_SECONDS = 0.25
 BRIEF_WAIT_SECONDS = 0.01  # for a job that prefers another worker, or is being tokenised
-LOOK_UP_SECONDS = 0.002  # how often a step looks for a more urgent job
-# A job that nobody streams reports in chunks. A crash costs it at most one.
-CHECKPOINT_TOKENS, CHECKPOINT_SECONDS = 32, 2.0
-STEPS_IN_AN_EXCHANGE = 8  # at most, since only an exchange finds that a tenant is over its rate
+LOOK_UP_SECONDS = 0.005  # how often a step looks for a more urgent job
 
 
 class WorkerLoop:
@@ -31,12 +29,11 @@ class WorkerLoop:
         self._scheduler = engine.scheduler
         self._leases = leases
         self._intake = Intake(engine, leases)
+        self._outbox = Outbox(engine)
         self._heartbeat = heartbeat
         self._stop = stop
         self._ran_alone = False
-        self._next_look_up = self._next_checkpoint = 0.0
-        self._held: dict[Generation, None] = {}  # those whose new tokens wait for the next exchange
-        self._hold_until, self._steps_since_exchange = 0.0, 0
+        self._next_look_up = 0.0
 
     def run(self) -> None:
         outage = Outage()
@@ -46,19 +43,21 @@ class WorkerLoop:
                 self.turn()
             if outage.is_on:
                 self._stop.wait(RETRY_SECONDS)
-        for generation in self._engine.generations.values():
-            if generation.unreported_tokens:
-                self._report(generation)
+        for generation in self._outbox.take_all():
+            self._report(generation)
         with outage.tolerated():
             self._exchange(None)
 
     def turn(self) -> None:
-        if not self._leases.arrivals() and self._held:  # else the exchange is about to tell us of these
+        has_arrivals = bool(self._leases.arrivals())  # read even so, since the exchange tells of them
+        if self._outbox.may_wait and not (has_arrivals or self._scheduler.next_claim(self._scheduler.shares.backlog)):
             self._step_in_time()
             return
+        self._report_those_due()
         suspect_id, alone = self._next_to_run_alone()
-        # A crash must not be put down to one that runs alone while others are still in flight.
-        self._report_those_due(self._engine.land() if alone else [])
+        if alone:  # a crash must not be put down to it while others are still in flight
+            self._outbox.note_step(self._engine.land(), 0.0)
+            self._report_those_due()
         self._exchange(suspect_id)
         if alone:
             if suspect_id in self._engine.generations:
@@ -69,7 +68,7 @@ class WorkerLoop:
             return
         if self._scheduler.has_work:
             if not (self._intake.suspects or self._intake.is_busy):
-                self._hold_until = time.monotonic() + self._scheduler.pacing.hold_seconds
+                self._outbox.hold()
             self._step_in_time()
         elif not self._leases.has_unsent_writes:
             self._leases.arrivals(BRIEF_WAIT_SECONDS if had_backlog or self._intake.is_busy else IDLE_WAIT_SECONDS)
@@ -87,7 +86,6 @@ class WorkerLoop:
         return job_id, alone
 
     def _exchange(self, alone_job_id: str | None) -> None:
-        self._hold_until, self._steps_since_exchange = 0.0, 0
         shares, leases = self._scheduler.shares, self._leases
         charges = dict.fromkeys(self._scheduler.residents.lane_sizes, Charge()) | shares.take_charges()
         for job_id in leases.exchange(charges, alone_job_id):
@@ -108,7 +106,7 @@ class WorkerLoop:
     def _step_in_time(self) -> None:
         """A step that is queued cannot be changed, so it is planned late, with the jobs that have come by then."""
         if (spare_seconds := self._engine.spare_seconds) and self._leases.arrivals(spare_seconds):
-            self._report_those_due([])
+            self._outbox.hurry()
         else:
             self._step(None)
 
@@ -116,36 +114,11 @@ class WorkerLoop:
         started = time.monotonic()
         self._next_look_up = started + LOOK_UP_SECONDS
         advanced = self._engine.step(alone=alone) if alone else self._engine.step(self._look_up)
-        self._steps_since_exchange += 1
-        another_fits = 2 * time.monotonic() - started < self._hold_until
-        if (
-            advanced
-            and another_fits
-            and self._steps_since_exchange < STEPS_IN_AN_EXCHANGE
-            and all(map(_is_midway, advanced))
-        ):
-            self._held |= dict.fromkeys(advanced)
-        else:
-            self._report_those_due(advanced)
+        self._outbox.note_step(advanced, time.monotonic() - started)
 
-    def _report_those_due(self, advanced: list[Generation]) -> None:
-        if self._held:
-            advanced, self._held = list(self._held | dict.fromkeys(advanced)), {}
-        if not advanced:
-            return
-        now = time.monotonic()
-        is_checkpoint = now >= self._next_checkpoint
-        if is_checkpoint:
-            self._next_checkpoint = now + CHECKPOINT_SECONDS
-        for generation in advanced:
-            if (
-                generation.job.streamed
-                or generation.has_ended
-                or is_checkpoint
-                or generation.unreported_tokens >= CHECKPOINT_TOKENS
-                or not (generation.reported_tokens or generation.job.batch_id)  # for its first token's time
-            ):
-                self._report(generation)
+    def _report_those_due(self) -> None:
+        for generation in self._outbox.take_due():
+            self._report(generation)
 
     def _look_up(self, plan: StepPlan, share_done: float) -> None:
         """Drops the step for a job that should not wait for it. The claim comes first, so only one worker does."""
@@ -155,7 +128,7 @@ class WorkerLoop:
         if self._stop.is_set():
             raise CutShort("live")
         for lane in self._leases.arrivals():
-            self._hold_until = 0.0
+            self._outbox.hurry()
             if self._scheduler.should_cut_for(lane, plan, share_done) and not self._leases.has_unsent_writes:
                 with suppress(Unavailable):  # the next exchange reports it
                     if self._intake.take(lane):
@@ -172,9 +145,3 @@ class WorkerLoop:
             del suspects[job_id]
             generation.set_isolated(False)
         self._leases.write(job_id, generation.take_event(), "clear" if is_cleared else "append")
-
-
-def _is_midway(generation: Generation) -> bool:
-    """A first token is urgent, and an end makes room for another job."""
-    has_begun = generation.reported_tokens or (generation.job.batch_id and generation.unreported_tokens > 1)
-    return bool(has_begun) and not generation.has_ended

@@ -24,7 +24,8 @@ from sluiceway.db.tenants import TenantStore
 from sluiceway.workers.feeder import Feeder
 from sluiceway.workers.outage import Outage
 
-POLL_SECONDS = 0.1
+# Each look takes a millisecond or more from the kernels of a worker on the same cores, so only batches get quick ones.
+POLL_SECONDS, BATCH_POLL_SECONDS = 0.5, 0.1
 FEED_SECONDS, FEED_BATCHES_SECONDS = 1.0, 0.2
 ALIVE_SECONDS = 10
 RETRY_REJECTED_SECONDS = 60
@@ -67,7 +68,7 @@ class Sync:
                 with outage.tolerated():
                     is_behind |= await self.collect()
                 if not is_behind:
-                    await asyncio.sleep(POLL_SECONDS)
+                    await asyncio.sleep(BATCH_POLL_SECONDS if self._feeder.is_feeding else POLL_SECONDS)
             with outage.tolerated():
                 while await self.collect():
                     pass

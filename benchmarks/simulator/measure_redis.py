@@ -19,7 +19,7 @@ from sluiceway.contracts.job import Job
 from sluiceway.contracts.progress import Event
 from sluiceway.contracts.settings import Settings
 from sluiceway.contracts.workers import WorkerInfo
-from sluiceway.workers.loop import CHECKPOINT_TOKENS
+from sluiceway.workers.outbox import CHECKPOINT_TOKENS
 from sluiceway.workers.sync import CHANGES_AT_ONCE
 from tests.servers import RedisServer
 

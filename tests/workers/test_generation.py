@@ -94,4 +94,4 @@ def test_quick_steps_share_an_event_but_the_first_token_goes_alone(deployment):
     assert "".join(deployment.client().stream("Hello", max_tokens=34)) == "a" * 34
     with deployment.redis() as redis:
         (job,) = redis.keys("*:job:*")
-        assert redis.hget(job, "events") == "6"  # the first, four of eight tokens, and the last
+        assert redis.hget(job, "events") == "4"  # the first, two of sixteen tokens, and the last
