@@ -14,6 +14,9 @@ from sluiceway.kernels.cpu.target import HAS_BFLOAT16_DOT, LANES
 
 Fetch = Callable[[Any, int, int], Vector]
 
+_FLOAT = ir.FloatType()
+_ROWS_PER_POINTER = 6  # with their distances from it, these fit x86's registers
+
 
 def tile_product(max_rows: int, vector_count: int) -> Callable[[Fetch], Callable[..., Any]]:
     """Turns `fetch(right, step, index)`, which reads one vector of the right-hand matrix, into
@@ -35,48 +38,70 @@ def tile_product(max_rows: int, vector_count: int) -> Callable[[Fetch], Callable
 
 def _define_product(max_rows: int, vector_count: int, fetch: Fetch) -> Callable[..., Any]:
     def define(_: Any, rows: Any, depth: Any, left: Any, right: Any, out: Any, resume: Any) -> Any:
-        return types.void(types.intp, types.intp, left, right, out, types.boolean), emit
+        return types.void(types.intp, types.intp, left, right, out, types.boolean), _by_row_count(max_rows, emit)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        rows, depth, left, right, out, resume = args
+    def emit(context: Any, builder: Any, signature: Any, count: int, args: Any) -> None:
+        _, depth, left, right, out, resume = args
         _, _, left_kind, right_kind, out_kind, _ = signature.args
-        whole = rows.type
+        whole, left_stride = depth.type, builder.extract_value(left, 2)
+        distances = [builder.mul(left_stride, whole(row)) for row in range(_ROWS_PER_POINTER)]
 
         def address(kind: Any, matrix: Any, row: int, column: Any, pointee: Any) -> Any:
             array, offset, stride = cgutils.unpack_tuple(builder, matrix)
             at = builder.add(builder.add(offset, builder.mul(stride, whole(row))), column)
             return emit_address(context, builder, kind[0], array, at, pointee)
 
-        def emit_rows(count: int) -> None:
-            cells = [(row, index) for row in range(count) for index in range(vector_count)]
-            homes = {(row, index): address(out_kind, out, row, whole(index * LANES), FLOATS) for row, index in cells}
-            sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
-            with builder.if_then(resume):
-                for cell in cells:
-                    builder.store(builder.load(homes[cell], align=4), sums[cell])
-            with cgutils.for_range(builder, depth) as loop:
-                kinds = right_kind, types.intp, types.intp
-                vectors = [
-                    emit_call(context, builder, fetch, kinds, (right, loop.index, whole(index)))
-                    for index in range(vector_count)
-                ]
-                for emit_step in _PAIR_STEPS if right_kind[0].dtype == types.int32 else [emit_multiply_add]:
-                    for row in range(count):
-                        scalar = builder.load(address(left_kind, left, row, loop.index, ir.FloatType()))
-                        factor = emit_splat(builder, scalar)
-                        for index, vector in enumerate(vectors):
-                            total = sums[row, index]
-                            builder.store(emit_step(builder, factor, vector, builder.load(total)), total)
-                loop_end = builder.block
-            forbid_unrolling(builder.module, loop_end.terminator)
+        cells = [(row, index) for row in range(count) for index in range(vector_count)]
+        homes = {(row, index): address(out_kind, out, row, whole(index * LANES), FLOATS) for row, index in cells}
+        sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
+        with builder.if_then(resume):
             for cell in cells:
-                builder.store(builder.load(sums[cell]), homes[cell], align=4)
-
-        for count in range(1, max_rows + 1):
-            with builder.if_then(builder.icmp_signed("==", rows, whole(count))):
-                emit_rows(count)
+                builder.store(builder.load(homes[cell], align=4), sums[cell])
+        with cgutils.for_range(builder, depth) as loop:
+            kinds = right_kind, types.intp, types.intp
+            vectors = [
+                emit_call(context, builder, fetch, kinds, (right, loop.index, whole(index)))
+                for index in range(vector_count)
+            ]
+            firsts = range(0, count, _ROWS_PER_POINTER)
+            pointers = [_emit_opaque(builder, address(left_kind, left, row, loop.index, _FLOAT)) for row in firsts]
+            for emit_step in _PAIR_STEPS if right_kind[0].dtype == types.int32 else [emit_multiply_add]:
+                for row in range(count):
+                    pointer, distance = pointers[row // _ROWS_PER_POINTER], distances[row % _ROWS_PER_POINTER]
+                    factor = emit_splat(builder, builder.load(builder.gep(pointer, [distance])))
+                    for index, vector in enumerate(vectors):
+                        total = sums[row, index]
+                        builder.store(emit_step(builder, factor, vector, builder.load(total)), total)
+            loop_end = builder.block
+        forbid_unrolling(builder.module, loop_end.terminator)
+        for cell in cells:
+            builder.store(builder.load(sums[cell]), homes[cell], align=4)
 
     return intrinsic(define)
+
+
+def _by_row_count(max_rows: int, emit_tile: Callable[[Any, Any, Any, int, Any], None]) -> Callable[..., None]:
+    """Emits a tile for each value of an intrinsic's first argument."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind, rows = ir.FunctionType(ir.VoidType(), [each.type for each in args]), args[0]
+        for count in range(1, max_rows + 1):
+            function = ir.Function(builder.module, kind, builder.module.get_unique_name(f"tile_of_{count}"))
+            function.linkage = "internal"
+            # A tall tile needs every register, so it stays a function of its own. A short one would feel the call.
+            function.attributes.add("noinline" if count > _ROWS_PER_POINTER else "alwaysinline")
+            inner = ir.IRBuilder(function.append_basic_block())
+            emit_tile(context, inner, signature, count, function.args)
+            inner.ret_void()
+            with builder.if_then(builder.icmp_signed("==", rows, rows.type(count))):
+                builder.call(function, args)
+
+    return emit
+
+
+def _emit_opaque(builder: Any, pointer: Any) -> Any:
+    """The same pointer, but LLVM cannot tell. It would otherwise work out every row's address anew in each step."""
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
