@@ -21,10 +21,10 @@ from sluiceway.kernels.cpu import memory
 from sluiceway.kernels.cpu.integers import emit_dot
 from sluiceway.kernels.cpu.jit import Floats, emit_address, intrinsic
 from sluiceway.kernels.cpu.simd import FLOATS, INTS, emit_multiply_add, emit_splat, load, prefetch, splat, sum_lanes
-from sluiceway.kernels.cpu.target import LANES
+from sluiceway.kernels.cpu.target import LANES, SHRINKS_WEIGHTS
 
 CHAINS, STEPS, READ_BYTES, TRIES = 12, 20_000_000, 1 << 30, 5
-WEIGHT_BYTES = {"none": 2, "int8": 1, "int4": 0.5}  # a 16-bit checkpoint can stay as it is
+WEIGHT_BYTES = {"none": 1.5 if SHRINKS_WEIGHTS else 2, "int8": 1, "int4": 0.5}  # of a bfloat16 checkpoint
 
 
 class Limits(NamedTuple):

@@ -9,30 +9,35 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from sluiceway.kernels.backend import Indices, Weights
-from sluiceway.kernels.cpu import quantization
+from sluiceway.kernels.cpu import quantization, shrinking
 from sluiceway.kernels.cpu.activations import NONE, activate
 from sluiceway.kernels.cpu.integers import STORED_AS, integer_tile
 from sluiceway.kernels.cpu.jit import Floats, by_element_type, divide_up, inline, kernel
 from sluiceway.kernels.cpu.memory import Arena
-from sluiceway.kernels.cpu.simd import Vector, load, load_weights, prefetch, store, store_up_to
+from sluiceway.kernels.cpu.shrinking import STEP_WORDS
+from sluiceway.kernels.cpu.simd import Vector, half_of_pairs, load, load_weights, prefetch, store, store_up_to
 from sluiceway.kernels.cpu.target import CACHE_LINE_BYTES, INTEGER_TILE_ROWS, LANES, LINEAR_TILE, WIDENS_FLOAT16
 from sluiceway.kernels.cpu.team import Board, in_parallel
 from sluiceway.kernels.cpu.tile import tile_product
 
 TILE_ROWS, TILE_COLUMNS = LINEAR_TILE[0], LINEAR_TILE[1] * LANES
-SCRATCH_FLOATS = max(TILE_ROWS * TILE_COLUMNS, quantization.SCRATCH_FLOATS)
+
+# A shrunk panel that this many tiles will read is first restored to bfloat16, after the sums in the scratch.
+_TILES_TO_RESTORE, _MOST_RESTORED_INPUTS, _RESTORED = 5, 2048, TILE_ROWS * TILE_COLUMNS
+SCRATCH_FLOATS = max(_RESTORED + _MOST_RESTORED_INPUTS * LANES, quantization.SCRATCH_FLOATS)
 
 _GATED_COLUMNS = TILE_COLUMNS // 2
 _BAND_FLOATS = 96 * 1024  # a band of input rows stays in the level 2 cache while the panels stream past
 _MIN_BAND_ROWS = 48
 _PREFETCH_BYTES = 8192
 _PACKED_WEIGHTS = 1 << 20  # at a time, so that packing needs no copy of a whole tensor
+_FILLS = dict.fromkeys(STORED_AS.values(), quantization.fill) | {shrinking.STORED_AS: shrinking.fill}
 _EXACT_TYPES = {"uint32": torch.bfloat16, "uint16": torch.float16, "float32": torch.float32}
 
 
 @dataclass(frozen=True)
 class Matrix:
-    # [panels, inputs, a run of TILE_COLUMNS weights] as `load_weights` reads it, or codes as `integers` reads them
+    # [panels, inputs, a run of TILE_COLUMNS weights] as `load_weights` reads it, or as `integers` or `shrinking` says
     panels: NDArray[Any]
     bias: Floats  # [panels, TILE_COLUMNS]
     inputs: int
@@ -56,6 +61,8 @@ def allocate(arena: Arena, bits: int | None, *layers: Weights, copies: int = 1) 
     count, bits = copies * len(bias), bits and max(bits, layers[0].least_bits)
     if bits and bits in STORED_AS:
         panels = arena.zeros((count, quantization.panel_size(inputs, bits)), STORED_AS[bits])
+    elif size := copies == 1 and shrinking.panel_size(*(layer.weight for layer in layers)):
+        panels = arena.zeros((count, size), shrinking.STORED_AS)
     elif dtypes == {torch.bfloat16}:
         panels = arena.zeros((count, inputs, TILE_COLUMNS // 2), np.uint32)
     else:
@@ -67,8 +74,8 @@ def allocate(arena: Arena, bits: int | None, *layers: Weights, copies: int = 1) 
 def fill(panels: NDArray[Any], *layers: Weights) -> None:
     count = max(1, _PACKED_WEIGHTS // (TILE_COLUMNS * layers[0].weight.shape[1]))
     pieces = (torch.split(layer.weight, count * TILE_COLUMNS // len(layers)) for layer in layers)
+    fill_piece = _FILLS.get(panels.dtype.type, _fill_exactly)
     for first, *parts in zip(range(0, len(panels), count), *pieces, strict=True):
-        fill_piece = quantization.fill if panels.dtype in quantization.BITS else _fill_exactly
         fill_piece(panels[first : first + count], _interleave(parts))
 
 
@@ -96,6 +103,12 @@ def _run_and_line(panels: NDArray[Any]) -> tuple[int, int]:
     return TILE_COLUMNS, CACHE_LINE_BYTES // (2 if isinstance(panels[0, 0, 0], np.uint16) else 4)
 
 
+@inline
+def _lead(panels: NDArray[Any], tile: int, tiles: int) -> int:
+    """In bytes. Each tile fetches its share of the next panel, so memory is busy for as long as the arithmetic is."""
+    return _PREFETCH_BYTES if tiles == 1 else int(panels.strides[0] * (tiles + tile) // tiles)
+
+
 @tile_product(*LINEAR_TILE)
 def _weight_tile(source: Any, step: int, index: int) -> Vector:
     panels, start, ahead, ahead_per_step = source
@@ -107,22 +120,56 @@ def _weight_tile(source: Any, step: int, index: int) -> Vector:
 
 @inline
 def _float_product(
-    panels: NDArray[Any], panel: int, x: Floats, top: int, rows: int, lead: int, tiles: int, sums: Floats
+    panels: NDArray[Any], panel: int, x: Floats, top: int, rows: int, tile: int, tiles: int, sums: Floats
 ) -> None:
     _, inputs, run = panels.shape
     start = panel * inputs * run
-    source = panels, start, start + lead // panels.itemsize, divide_up(run, tiles)
+    source = panels, start, start + _lead(panels, tile, tiles) // panels.itemsize, divide_up(run, tiles)
     _weight_tile(rows, inputs, (x, top * inputs, inputs), source, (sums, 0, TILE_COLUMNS), False)
 
 
 @inline
 def _integer_product(
-    panels: NDArray[Any], panel: int, x: NDArray[np.int32], top: int, rows: int, lead: int, tiles: int, sums: Floats
+    panels: NDArray[Any], panel: int, x: NDArray[np.int32], top: int, rows: int, tile: int, tiles: int, sums: Floats
 ) -> None:
-    integer_tile(rows, x, top, panels, panel, lead, tiles, sums)
+    integer_tile(rows, x, top, panels, panel, _lead(panels, tile, tiles), tiles, sums)
 
 
-_product = by_element_type(dict.fromkeys(STORED_AS.values(), _integer_product), _float_product)
+@tile_product(*LINEAR_TILE)
+def _shrunk_tile(source: Any, step: int, index: int) -> Vector:
+    panels, start, ahead, ahead_per_step = source
+    if index == 0:
+        prefetch(panels, ahead + step * ahead_per_step)
+    return half_of_pairs(shrinking.read_step(panels, start + step * STEP_WORDS), index)
+
+
+@tile_product(*LINEAR_TILE)
+def _restored_tile(source: Any, step: int, index: int) -> Vector:
+    panels, scratch, ahead, ahead_per_step = source
+    if index == 0:
+        prefetch(panels, ahead + step * ahead_per_step)
+    return half_of_pairs(load(scratch, _RESTORED + step * LANES), index)
+
+
+@inline
+def _shrunk_product(
+    panels: NDArray[Any], panel: int, x: Floats, top: int, rows: int, tile: int, tiles: int, sums: Floats
+) -> None:
+    inputs, start = x.shape[1], panel * panels.shape[1]
+    ahead, ahead_per_step = start + _lead(panels, tile, tiles) // panels.itemsize, divide_up(STEP_WORDS, tiles)
+    left, out = (x, top * inputs, inputs), (sums, 0, TILE_COLUMNS)
+    if tiles < _TILES_TO_RESTORE or inputs > _MOST_RESTORED_INPUTS:
+        _shrunk_tile(rows, inputs, left, (panels, start, ahead, ahead_per_step), out, False)
+    else:
+        for step in range(inputs if tile == 0 else 0):
+            store(sums, _RESTORED + step * LANES, shrinking.read_step(panels, start + step * STEP_WORDS))
+        _restored_tile(rows, inputs, left, (panels, sums, ahead, ahead_per_step), out, False)
+    shrinking.finish(panels, panel, x, top, rows, sums)
+
+
+_product = by_element_type(
+    dict.fromkeys(STORED_AS.values(), _integer_product) | {shrinking.STORED_AS: _shrunk_product}, _float_product
+)
 
 
 @inline
@@ -144,9 +191,7 @@ def multiply_band(
 
     for tile in range(tiles):
         top, bottom = first + rows * tile // tiles, first + rows * (tile + 1) // tiles
-        # Each tile fetches its share of the next panel, so that memory is busy for as long as the arithmetic is.
-        lead = _PREFETCH_BYTES if tiles == 1 else panels.strides[0] * (tiles + tile) // tiles
-        _product((panels, panel, x, top, bottom - top, lead, tiles, sums))
+        _product((panels, panel, x, top, bottom - top, tile, tiles, sums))
 
         for row in range(top, bottom):
             for column in range(0, columns, LANES):
@@ -204,7 +249,9 @@ def _read_exact_row(panels: NDArray[Any], row: int, scale: float, y: Floats, scr
         y[feature] = scratch[lane] * scale
 
 
-_read_row = by_element_type({STORED_AS[8]: quantization.read_row}, _read_exact_row)
+_read_row = by_element_type(
+    {STORED_AS[8]: quantization.read_row, shrinking.STORED_AS: shrinking.read_row}, _read_exact_row
+)
 
 
 @in_parallel

@@ -151,6 +151,17 @@ def store_up_to(array: Any, offset: int, count: int, value: Vector) -> None:
         _store_masked(array, offset, count, value)
 
 
+def _emit_half(builder: Any, pairs: Any, index: Any) -> Any:
+    low, high = emit_widened(builder, builder.bitcast(pairs, INTS))
+    return builder.select(builder.trunc(index, ir.IntType(1)), high, low)
+
+
+@intrinsic
+def half_of_pairs(_: Any, pairs: Any, index: Any) -> Any:
+    """The low or high bfloat16 of each lane, widened."""
+    return vector(vector, types.intp), lambda context, builder, signature, args: _emit_half(builder, *args)
+
+
 @intrinsic
 def load_weights(_: Any, array: Any, offset: Any, index: Any) -> Any:
     """The vector at `index` in the run of weights that starts at `offset`, widened exactly.
@@ -170,8 +181,7 @@ def load_weights(_: Any, array: Any, offset: Any, index: Any) -> Any:
             return read(FLOATS, position)
         if array.dtype == types.uint16:
             return builder.fpext(read(ir.VectorType(ir.HalfType(), LANES), position), FLOATS)
-        low, high = emit_widened(builder, read(INTS, builder.lshr(position, position.type(1))))
-        return builder.select(builder.trunc(position, ir.IntType(1)), high, low)
+        return _emit_half(builder, read(INTS, builder.lshr(position, position.type(1))), position)
 
     return vector(array, types.intp, types.intp), emit
 

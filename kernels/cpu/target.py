@@ -16,6 +16,8 @@ LANES = 16 if _HAS_AVX512 else 8  # on NEON a vector is two registers
 # Narrow panels share out evenly among threads. Attention often has only a few queries, so its tile is wide.
 LINEAR_TILE = (12, 2) if _HAS_AVX512 else (6, 2)
 ATTENTION_TILE = (6, 4) if _HAS_AVX512 else (6, 2)
+# Widening 12-bit weights takes a byte shuffle and two more operations, for which these have pipes to spare.
+SHRINKS_WEIGHTS = "+avx512vbmi" in _features and "+sse4a" in _features  # AMD's, from Zen 4
 
 # The instruction for dot products of bytes. With none, they are widened first.
 if ("+avx512vnni" if _HAS_AVX512 else "+avxvnni") in _features:

@@ -1,5 +1,7 @@
 """Seeded inputs, and a way to drive any backend's attention with them."""
 
+import ctypes
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,6 +46,16 @@ def random_experts(rng, count, width, inner, dtype=torch.float32):
 
 def tensor(backend, array):
     return backend.load_tensor(torch.tensor(array))
+
+
+def fenced(array):
+    """A copy that ends against a forbidden page, so that an overrun crashes the test run."""
+    size = array.nbytes + -array.nbytes % mmap.PAGESIZE
+    whole = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = whole[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy
 
 
 def relative_error(actual, expected):

@@ -1,8 +1,6 @@
 """The kernels stay inside their arrays, and the cache costs nothing until it is used."""
 
-import ctypes
 import dataclasses
-import mmap
 
 import numpy as np
 import psutil
@@ -13,17 +11,7 @@ from sluiceway.kernels.backend import Heads, Norm, Rotation, Routing
 from sluiceway.kernels.cpu import matmul
 from sluiceway.kernels.cpu.activations import CODES
 from sluiceway.kernels.sampling import Sampling
-from tests.kernels.support import DTYPES, Attention, normal, random_experts, random_layer, random_streams
-
-
-def fenced(array):
-    """A copy that ends against a forbidden page, so that an overrun crashes the test run."""
-    size = array.nbytes + -array.nbytes % mmap.PAGESIZE
-    whole = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    copy = whole[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[:] = array
-    return copy
+from tests.kernels.support import DTYPES, Attention, fenced, normal, random_experts, random_layer, random_streams
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -77,3 +65,11 @@ def test_an_unused_cache_is_not_resident(cpu):
     before = psutil.Process().memory_info().rss
     cache = cpu.new_cache(4096, Heads(8, 8, 128))
     assert psutil.Process().memory_info().rss - before < cache.keys.nbytes // 10
+
+
+def test_the_first_blocks_commit_no_huge_pages(cpu):
+    caches = [cpu.new_cache(4096, Heads(9, 3, 64)) for _ in range(30)]
+    before = psutil.Process().memory_info().rss
+    for cache in caches:
+        cache.copy_block(1, 0)
+    assert psutil.Process().memory_info().rss - before < 10e6

@@ -66,3 +66,17 @@ def test_a_replay_refuses_what_is_out_of_bounds(tmp_path, bad):
     step(decoder, **good)
     with pytest.raises(ValueError, match="do not fit"):
         step(decoder, **good | bad)
+
+
+@pytest.mark.parametrize("rows", [20, 70, 130])
+def test_steps_that_sample_different_rows_share_a_recording(tmp_path, rows):
+    decoder = Decoder(Checkpoint(save_tiny_model(tmp_path)), CpuBackend(2), 9, rows)
+    positions, rng = np.arange(rows), np.random.default_rng(0)
+    layout = Rows(positions, np.array([0, rows]), np.arange(9)[None])
+    prompts = rng.integers(50, 200, (5, rows))
+    wholes = [decoder.forward(prompt, layout, positions, lambda _: None) for prompt in prompts]
+    for turn, (prompt, whole, count) in enumerate(zip(prompts, wholes, (3, 1, 17, 2, 9), strict=True)):
+        if turn == 2:
+            decoder.backend.add_norm = None
+        sampled = np.sort(rng.choice(rows, count, replace=False))
+        assert_array_equal(decoder.forward(prompt, layout, sampled, lambda _: None), whole[sampled])

@@ -95,3 +95,16 @@ def test_quick_steps_share_an_event_but_the_first_token_goes_alone(deployment):
     with deployment.redis() as redis:
         (job,) = redis.keys("*:job:*")
         assert redis.hget(job, "events") == "4"  # the first, two of sixteen tokens, and the last
+
+
+def test_a_stream_below_live_keeps_a_slower_beat_and_loses_nothing(deployment):
+    worker = deployment.start_worker(speculation=False)
+    worker.engine.scheduler.pacing.hold_seconds = 600
+    worker.engine.runner = ScriptedRunner(byte_tokenizer().encode("a" * 40, add_special_tokens=False))
+    client = deployment.client()
+    client.generate("Hello", max_tokens=1)  # the first beat and the first checkpoint
+    stream = client.stream("Hello", max_tokens=100, priority="normal")
+    assert "".join(stream) == "a" * 100
+    with deployment.redis() as redis:
+        (job,) = redis.keys(f"*:job:{stream.id}")
+        assert int(redis.hget(job, "events")) <= 3  # the first, the last, and perhaps a checkpoint
