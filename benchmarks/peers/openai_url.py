@@ -16,12 +16,10 @@ EXTRAS = {"ignore_eos": True, "top_k": 0, "min_p": 0}
 async def generate(model: str, url: str, requests: Requests) -> int:
     key = os.environ.get("PEER_API_KEY", "none")
     async with AsyncOpenAI(base_url=url, api_key=key, timeout=None, max_retries=0) as client:
-        create = client.completions.create
         for wave in (forerunners(requests), requests):
-            replies = await asyncio.gather(
-                *(create(model=model, prompt=each["token_ids"], extra_body=EXTRAS, **options_of(each)) for each in wave)
-            )
-    return sum(reply.usage.completion_tokens for reply in replies)
+            bodies = ({"model": model, "prompt": each["token_ids"], **EXTRAS, **options_of(each)} for each in wave)
+            replies = await asyncio.gather(*(client.post("/completions", body=body, cast_to=object) for body in bodies))
+    return sum(reply["usage"]["completion_tokens"] for reply in replies)
 
 
 if __name__ == "__main__":
