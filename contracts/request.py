@@ -126,7 +126,9 @@ class Request(BaseModel):
     def prompt_characters(self) -> int:
         if isinstance(self.prompt, str):
             return len(self.prompt)
-        messages = [message for message in self.prompt if type(message) is Message]  # isinstance is slow on a model
+        if not self.is_chat:
+            return 0
+        messages = [message for message in self.prompt if isinstance(message, Message)]
         return sum(len(to_json(m) if m.tool_calls else m.content or "") + len(m.role) for m in messages)
 
     @property

@@ -25,7 +25,7 @@ COUNTS: dict[Count, str] = {
 WAITS: dict[Wait, str] = {
     "queue": "From a job's submission until a worker first took it.",
     "first_token": "From a job's submission until its first token.",
-    "token_gap": "Between the tokens of a streamed job.",
+    "token_gap": "Between the pieces of a streamed job.",
 }
 BACKLOGS: dict[str, tuple[str, Callable[[ModelView, Priority], float]]] = {
     "backlog_jobs": ("Jobs and batch rows that wait, in Redis or SQL.", lambda m, p: m.backlog[p].jobs),

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from sluiceway.contracts.job import Job
+from sluiceway.contracts.outputs import Output
 from sluiceway.contracts.progress import Progress
 from sluiceway.contracts.settings import Settings
 from sluiceway.engine.loading import load_engine
@@ -125,6 +126,11 @@ def run_jobs(engine, jobs):
             if generation.job.id in progress:
                 progress[generation.job.id].apply(generation.take_event())
     return list(progress.values())
+
+
+def outputs_of(progress):
+    first = {name: getattr(progress, name) for name in ("token_ids", "finish_reason", "logprobs", "tool_calls")}
+    return progress.samples or [Output(text=progress.output, **first)]
 
 
 class ScriptedRunner:

@@ -1,6 +1,6 @@
 """A worker's turn: one exchange with Redis, any claims, and one step of the engine.
 
-On a GPU all of this happens while the step before still runs. Quick steps that only decode share one exchange.
+On a GPU all of this happens while the step before still runs. Quick steps share one exchange.
 """
 
 import threading
@@ -61,7 +61,7 @@ class WorkerLoop:
         self._exchange(suspect_id)
         if alone:
             if suspect_id in self._engine.generations:
-                self._step(alone)
+                self._step(alone, time.monotonic())
             return
         had_backlog = bool(self._scheduler.shares.backlog)
         if not self._intake.take_what_could_start():
@@ -105,14 +105,14 @@ class WorkerLoop:
 
     def _step_in_time(self) -> None:
         """A step that is queued cannot be changed, so it is planned late, with the jobs that have come by then."""
+        started = time.monotonic()
         if (spare_seconds := self._engine.spare_seconds) and self._leases.arrivals(spare_seconds):
             self._outbox.hurry()
         else:
-            self._step(None)
+            self._step(None, started)
 
-    def _step(self, alone: Sequence | None) -> None:
-        started = time.monotonic()
-        self._next_look_up = started + LOOK_UP_SECONDS
+    def _step(self, alone: Sequence | None, started: float) -> None:
+        self._next_look_up = time.monotonic() + LOOK_UP_SECONDS
         advanced = self._engine.step(alone=alone) if alone else self._engine.step(self._look_up)
         self._outbox.note_step(advanced, time.monotonic() - started)
 

@@ -7,7 +7,7 @@ import time
 from sluiceway.engine.engine import Engine
 from sluiceway.engine.generation import Generation
 
-# A job that nobody streams reports in chunks. A crash costs it at most one.
+# Every job reports at least this often, which is the most that a crash can cost it.
 CHECKPOINT_TOKENS, CHECKPOINT_SECONDS = 32, 2.0
 STEPS_IN_AN_EXCHANGE = 16  # at most, since only an exchange finds that a tenant is over its rate
 HOLDS_BELOW_LIVE = 4  # a stream with no gap target waits this many times as long as a live one
@@ -73,5 +73,4 @@ class Outbox:
 def _cannot_wait(generation: Generation) -> bool:
     """An end makes room for another job. A first token is waited for, or at least timed, except in a batch."""
     is_first = not (generation.reported_tokens or generation.job.batch_id)
-    is_chunk = generation.unreported_tokens >= CHECKPOINT_TOKENS and not generation.job.streamed
-    return generation.has_ended or is_first or is_chunk
+    return generation.has_ended or is_first or generation.unreported_tokens >= CHECKPOINT_TOKENS

@@ -199,7 +199,7 @@ class CpuBackend(Backend[NDArray[Any], Matrix, Experts, Cache, Layout]):
         recording = self._recording = Recording(self._team, self._recordings_memory, *inputs)
         try:
             with self._team.recording():
-                recording.result = compute(*inputs, note_progress)
+                recording.result = compute(*recording.inputs, note_progress)
                 recording.end_part(None)
         finally:
             self._recording = None

@@ -38,10 +38,12 @@ class Recording:
         self.most_blocks = self.most_positions = sys.maxsize
         self.bounds: list[tuple[Indices, int]] = []  # what these indices must stay below
         self._team = team
-        self._inputs = _arrays(token_ids, layout, sampled_rows)
         self._parts: list[tuple[Indices, float | None]] = []  # jobs, and the progress to report after them
         self._shared, self._taken = shared, Counter[int]()
         self._spare: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+        tables = self.empty(layout.block_tables.shape, np.int64)  # a long context makes them large
+        tables[:] = layout.block_tables
+        self.inputs = token_ids, replace(layout, block_tables=tables), sampled_rows
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Memory that lasts as long as the recording. Once an array is dropped, a later one takes its place."""
@@ -60,7 +62,7 @@ class Recording:
 
     def take_inputs(self, token_ids: Indices, layout: Layout, sampled_rows: Indices) -> bool:
         """Whether they pass the checks that the recorded operations made."""
-        for ours, theirs in zip(self._inputs, _arrays(token_ids, layout, sampled_rows), strict=True):
+        for ours, theirs in zip(_arrays(*self.inputs), _arrays(token_ids, layout, sampled_rows), strict=True):
             ours[:] = theirs
         return (
             layout.blocks_needed <= self.most_blocks

@@ -76,7 +76,7 @@ def _count_strays(weights: Bits, columns: int, counts: NDArray[np.int64]) -> Non
 
 
 @inline
-def _widened(bits: int) -> Any:
+def _widened(bits: Any) -> Any:
     return np.uint32(bits << 16).view(np.float32)
 
 
@@ -122,9 +122,9 @@ def read_step(_: Any, panels: Any, offset: Any) -> Any:
 
 
 @inline
-def _stray(panels: Panels, end: int, index: int) -> tuple[int, int, float]:
+def _stray(panels: Panels, end: int, index: int) -> tuple[int, int, np.float32]:
     word = np.int64(element(panels, end + LANES + 1 + index))
-    feature, column = divmod(word & 0xFFFFFFFF, _COLUMNS)
+    feature, column = divmod(int(word & 0xFFFFFFFF), _COLUMNS)
     return feature, column, np.int32(word >> 32).view(np.float32)
 
 

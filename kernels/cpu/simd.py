@@ -248,7 +248,7 @@ _ROUGH = 0.05500893, 0.24221096, 0.69328293, 1.0
 
 
 def _define_power(base_log2: float, polynomial: tuple[float, ...]) -> Callable[[Vector], Vector]:
-    """base**x for x <= 0. Exactly 1 at zero, and exactly 0 for NaN and below float32's normal range."""
+    """base**x for x <= 0. Exactly 1 at zero, and exactly 0 for NaN and below 2**-126.5."""
     high = float(np.float32(base_log2))
     low, lowest, first, others = base_log2 - high, -127 / base_log2, polynomial[0], polynomial[1:]
 

@@ -3,14 +3,13 @@
 import random
 import time
 from dataclasses import replace
-from operator import attrgetter
 
 import pytest
 
 from sluiceway.contracts.progress import Progress
 from sluiceway.engine.runner import OverlappingRunner
 from sluiceway.scheduler.sequence import UNKNOWN_TOKEN
-from tests.models import make_engine, make_job, run_jobs
+from tests.models import make_engine, make_job, outputs_of, run_jobs
 from tests.servers import wait_for
 
 LONG = {"max_tokens": 40, "ignore_eos": True}
@@ -86,11 +85,12 @@ def test_tokens_are_the_same_whoever_comes_goes_or_is_preempted(tiny_model, seed
         if engine.generations and rng.random() < 0.05:  # dropped with a token in flight, and taken up again
             job = rng.choice(list(engine.generations.values())).job
             engine.remove(job.id)
-            engine.add(job, *(output.token_ids for output in progress[job.id].samples or [progress[job.id]]))
+            engine.add(job, *(output.token_ids for output in outputs_of(progress[job.id])))
         for generation in engine.step():
             progress[generation.job.id].apply(generation.take_event())
-    written = attrgetter("output", "token_ids", "finish_reason", "logprobs", "tool_calls", "samples", "prompt_logprobs")
-    assert list(map(written, progress.values())) == list(map(written, expected))
+    assert [(outputs_of(p), p.prompt_logprobs) for p in progress.values()] == [
+        (outputs_of(p), p.prompt_logprobs) for p in expected
+    ]
     assert engine.runner.fed_tokens > 100
     assert sum(p.preemptions for p in progress.values()) > 0
     assert engine.scheduler.pool.held_tokens == 0

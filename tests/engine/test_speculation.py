@@ -10,7 +10,16 @@ from sluiceway.engine.engine import CutShort
 from sluiceway.engine.grammars import Matcher
 from sluiceway.engine.guesser import Guesser
 from tests.engine.test_overlap import LateRunner, random_job
-from tests.models import TURN_END, ScriptedRunner, byte_tokenizer, make_engine, make_job, run_jobs, save_tiny_model
+from tests.models import (
+    TURN_END,
+    ScriptedRunner,
+    byte_tokenizer,
+    make_engine,
+    make_job,
+    outputs_of,
+    run_jobs,
+    save_tiny_model,
+)
 
 PASSAGE = random.Random(0).sample(range(10, 250), 100)
 
@@ -52,7 +61,9 @@ def test_tokens_and_logprobs_are_the_same_through_cuts_preemptions_and_resumes(t
     rng, model = random.Random(seed), save_tiny_model(tmp_path, family=family)
     jobs = [random_job(rng) for _ in range(24)]
     expected = run_jobs(make_engine(model, quantization=quantization, speculation=False), jobs)
-    answers = [[*job.request.prompt, *o.token_ids] for job, p in zip(jobs, expected, strict=True) for o in p.outputs]
+    answers = [
+        [*job.request.prompt, *o.token_ids] for job, p in zip(jobs, expected, strict=True) for o in outputs_of(p)
+    ]
     guess_from(answers, rng, monkeypatch)
     engine = guessing_engine(model, quantization=quantization, kv_cache_tokens=160, max_sequences=5, max_step_tokens=32)
     confirm, verdicts = engine.scheduler.confirm, []
@@ -64,11 +75,11 @@ def test_tokens_and_logprobs_are_the_same_through_cuts_preemptions_and_resumes(t
         if engine.generations and rng.random() < 0.05:
             job = rng.choice(list(engine.generations.values())).job
             engine.remove(job.id)
-            engine.add(job, *(output.token_ids for output in progress[job.id].outputs))
+            engine.add(job, *(output.token_ids for output in outputs_of(progress[job.id])))
         for generation in engine.step(sometimes_cut):
             progress[generation.job.id].apply(generation.take_event())
-    assert [(p.outputs, p.prompt_logprobs) for p in progress.values()] == [
-        (p.outputs, p.prompt_logprobs) for p in expected
+    assert [(outputs_of(p), p.prompt_logprobs) for p in progress.values()] == [
+        (outputs_of(p), p.prompt_logprobs) for p in expected
     ]
     assert min(verdicts.count(True), verdicts.count(False)) > 50
     assert engine.totals.cut_steps

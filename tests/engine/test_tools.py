@@ -11,7 +11,16 @@ from sluiceway.contracts.errors import InvalidRequest
 from sluiceway.contracts.progress import Progress
 from sluiceway.engine.prompts import Limit, PromptEncoder
 from sluiceway.engine.tool_calls import CALL_TAGS, LLAMA_3, QWEN, RESPONSE_TAGS, CallFilter
-from tests.models import TURN_END, ScriptedRunner, byte_tokenizer, make_engine, make_job, run_jobs, save_tiny_model
+from tests.models import (
+    TURN_END,
+    ScriptedRunner,
+    byte_tokenizer,
+    make_engine,
+    make_job,
+    outputs_of,
+    run_jobs,
+    save_tiny_model,
+)
 
 QWEN_LIKE = (
     "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -93,7 +102,7 @@ def test_calls_come_back_parsed_wherever_the_job_is_resumed(engine, tokenizer):
             pass
         progress.apply(advanced[0].take_event())
         engine.remove(job.id)
-    assert progress.outputs == whole.outputs
+    assert outputs_of(progress) == outputs_of(whole)
     assert run_jobs(engine, [make_job(tools=TOOLS, tool_choice="none")])[0].tool_calls is None
     (one,) = run_jobs(engine, [make_job(tools=TOOLS, one_tool_call=True)])
     assert (one.output, one.finish_reason, calls_of(one)) == (prose, "stop", [("weather", {"city": "Å"})])

@@ -107,4 +107,4 @@ def test_a_stream_below_live_keeps_a_slower_beat_and_loses_nothing(deployment):
     assert "".join(stream) == "a" * 100
     with deployment.redis() as redis:
         (job,) = redis.keys(f"*:job:{stream.id}")
-        assert int(redis.hget(job, "events")) <= 3  # the first, the last, and perhaps a checkpoint
+        assert int(redis.hget(job, "events")) in (5, 6)  # the first, three chunks, the last, perhaps a checkpoint
