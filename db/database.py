@@ -1,5 +1,6 @@
 """How to reach the database, and what to say when that fails."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -52,7 +53,7 @@ class Database:
     def unchecked_transaction(self) -> Iterator[Connection]:
         """For migrations, which must work whatever the schema."""
         try:
-            with self._engine.begin() as connection:
+            with _interruptible(), self._engine.begin() as connection:
                 yield connection
         except (OperationalError, InterfaceError, PoolTimeout) as error:
             raise Unavailable(f"Cannot use the database {self._url.set(query={})!r} ({_cause(error)})") from None
@@ -75,6 +76,21 @@ class Database:
         if found > SCHEMA_REVISION:
             raise ConfigurationError(f"The database's schema ({found}) is from a later release. Upgrade Sluiceway.")
         self._schema_is_checked = True
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C in the middle of a command can make the driver's own clean-up fail, and that error would hide it."""
+    handled_by_caller = sys.exception()
+    try:
+        yield
+    except Exception as error:
+        earlier = error.__context__
+        while earlier and earlier is not handled_by_caller:
+            if isinstance(earlier, KeyboardInterrupt):
+                raise earlier from None
+            earlier = earlier.__context__
+        raise
 
 
 def _cause(error: Exception) -> str:

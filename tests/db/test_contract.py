@@ -5,6 +5,7 @@ import sys
 from contextlib import closing
 from datetime import UTC, datetime, timedelta, timezone
 
+import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -46,6 +47,29 @@ def test_a_schema_that_is_missing_or_ahead_is_refused(any_database_url):
             connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
         with pytest.raises(ConfigurationError, match="later release"):
             JobStore(database).get(["x"])
+
+
+def test_ctrl_c_in_the_middle_of_a_command_stays_an_interrupt(postgres_server, monkeypatch):
+    def interrupted(cursor, *_, **__):
+        cursor.connection.pgconn.send_query(b"SELECT 1")
+        raise KeyboardInterrupt
+
+    def ask():
+        with database.unchecked_transaction() as connection:
+            return connection.scalar(text("SELECT 7"))
+
+    with closing(Database(Settings(database_url=postgres_server.url))) as database:
+        ask()
+        with monkeypatch.context() as patch:
+            patch.setattr(psycopg.Cursor, "execute", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                ask()
+        assert ask() == 7
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:  # an error while the caller winds up is still an error
+            with pytest.raises(ConfigurationError), database.unchecked_transaction() as connection:
+                connection.execute(text("SELECT nothing"))
 
 
 def test_any_text_and_time_come_back_whole(store, database):
