@@ -54,16 +54,12 @@ class Outbox:
             self._last_beat = now
         if is_checkpoint:
             self._next_checkpoint = now + CHECKPOINT_SECONDS
-        return (
-            self.take_all()
-            if is_checkpoint
-            else [
-                generation
-                for generation in self.take_all()
-                if (generation.job.streamed and (is_beat or generation.job.priority == "live"))
-                or _cannot_wait(generation)
-            ]
-        )
+            return self.take_all()
+        return [
+            generation
+            for generation in self.take_all()
+            if (generation.job.streamed and (is_beat or generation.job.priority == "live")) or _cannot_wait(generation)
+        ]
 
     def take_all(self) -> list[Generation]:
         ended, self._ended = self._ended, []

@@ -22,13 +22,13 @@ from sluiceway.kernels.backend import (
     Scoring,
     Weights,
 )
-from sluiceway.kernels.cpu import attention, grouped, integers, matmul, memory, pointwise, sampling
+from sluiceway.kernels.cpu import attention, grouped, integers, matmul, memory, packing, pointwise, sampling
 from sluiceway.kernels.cpu.activations import CODES
 from sluiceway.kernels.cpu.attention import Cache
 from sluiceway.kernels.cpu.grouped import Experts
 from sluiceway.kernels.cpu.jit import Floats, plain_indices
 from sluiceway.kernels.cpu.layout import Layout
-from sluiceway.kernels.cpu.matmul import Matrix
+from sluiceway.kernels.cpu.packing import Matrix
 from sluiceway.kernels.cpu.quantization import round_rows
 from sluiceway.kernels.cpu.recording import MOST_RECORDINGS, USUAL_ROWS, Recording, SharedMemory, padded
 from sluiceway.kernels.cpu.team import Team
@@ -56,10 +56,10 @@ class CpuBackend(Backend[NDArray[Any], Matrix, Experts, Cache, Layout]):
         return tensor.detach().float().contiguous().numpy()
 
     def load_matrix(self, weights: Weights) -> Matrix:
-        return matmul.pack(self._weights, self._bits, weights)
+        return packing.pack(self._weights, self._bits, weights)
 
     def load_gated_matrix(self, gate: Weights, up: Weights) -> Matrix:
-        return matmul.pack(self._weights, self._bits, gate, up)
+        return packing.pack(self._weights, self._bits, gate, up)
 
     def load_experts(self, routing: Routing, experts: Iterable[ExpertWeights]) -> Experts:
         _require(0 < routing.chosen <= routing.experts, "chosen experts")

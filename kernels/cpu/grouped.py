@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sluiceway.kernels.backend import ExpertWeights, Indices, Routing
-from sluiceway.kernels.cpu import matmul
+from sluiceway.kernels.cpu import matmul, packing
 from sluiceway.kernels.cpu.jit import Floats, inline, kernel
-from sluiceway.kernels.cpu.matmul import Matrix
 from sluiceway.kernels.cpu.memory import Arena
+from sluiceway.kernels.cpu.packing import Matrix
 from sluiceway.kernels.cpu.simd import load_up_to, multiply_add, splat, store_up_to
 from sluiceway.kernels.cpu.target import LANES
 from sluiceway.kernels.cpu.team import Board, in_parallel
@@ -33,12 +33,12 @@ class Experts:
 def pack(arena: Arena, bits: int | None, routing: Routing, experts: Iterable[ExpertWeights]) -> Experts:
     rest = iter(experts)
     first = next(rest)
-    gate_up = matmul.allocate(arena, bits, first.gate, first.up, copies=routing.experts)
-    down = matmul.allocate(arena, bits, first.down, copies=routing.experts)
+    gate_up = packing.allocate(arena, bits, first.gate, first.up, copies=routing.experts)
+    down = packing.allocate(arena, bits, first.down, copies=routing.experts)
     homes = zip(np.split(gate_up.panels, routing.experts), np.split(down.panels, routing.experts), strict=True)
     for expert, (gate_up_panels, down_panels) in zip(chain([first], rest), homes, strict=True):
-        matmul.fill(gate_up_panels, expert.gate, expert.up)
-        matmul.fill(down_panels, expert.down)
+        packing.fill(gate_up_panels, expert.gate, expert.up)
+        packing.fill(down_panels, expert.down)
     return Experts(routing, gate_up, down)
 
 
