@@ -65,7 +65,8 @@ async def shares(settings: Settings, producers: dict[str, Producer], seconds: fl
             ((end,),) = ask(text("SELECT now()"))
             while ask(text("SELECT 1 FROM jobs WHERE status = 'running' AND started_at < :end"), end=end):
                 await asyncio.sleep(1)
-        served = {tenant: cost(prompt, float(output)) for tenant, prompt, output in ask(SERVED, start=start, end=end)}
+            rows = ask(SERVED, start=start, end=end)  # before the floods end, which erases their rows
+    served = {tenant: cost(prompt, float(output)) for tenant, prompt, output in rows}
     return {tenant: served.get(tenant, 0) / sum(served.values()) for tenant in producers}
 
 

@@ -23,11 +23,13 @@ READER = "import sluiceway\nfor text in sluiceway.Client().stream('Hello', ignor
 
 async def pause_after(settings: Settings, how: signal.Signals) -> float:
     async with AsyncClient(**dict(settings)) as client:
-        call = Call()
-        stream = asyncio.create_task(timed_stream(client, random_prompt(random.Random(), 100), call, max_tokens=400))
+        call, prompt = Call(), random_prompt(random.Random(), 100)
+        stream = asyncio.create_task(timed_stream(client, prompt, call, max_tokens=700, temperature=1.5))
         while not (busy := [info for info in await client.workers() if info.held_jobs]):
             await asyncio.sleep(0.1)
         await asyncio.sleep(random.random())
+        if stream.done():
+            raise SystemExit("The stream ended before its worker could be stopped")
         os.kill(int(busy[0].id.split("-")[-2]), how)
         await stream
     return max(call.gaps)
